@@ -6,7 +6,16 @@ import random
 from support import oracle
 from support.greedy import clear_prompt
 from support.inputs import tiny
-from support.invariants import TTFT, CheckedRun, ask, crowd, endless_overload, overtakers
+from support.invariants import (
+    TTFT,
+    CheckedRun,
+    ask,
+    crowd,
+    endless_overload,
+    overload_with_answers,
+    overtakers,
+    paused_for_newcomers,
+)
 from support.seeds import seed_for
 from support.tiers import Invariants, require_tier
 from tiny_llm_kit.grader.checks import expect, grades, llm, require
@@ -78,6 +87,14 @@ def test_no_request_is_overtaken_after_30_times_its_ttft_target():
             False,
             f"{run.what}: request {other} arrived when request {request} had waited {waited:.1f} "
             "times its TTFT target, and still got its first token earlier.",
+        )
+    run = overload_with_answers()
+    for request, other in paused_for_newcomers(run):
+        require(
+            False,
+            f"{run.what}: request {request} had begun its answer, and then waited "
+            f"{run.max_itl(request) / TTFT:.1f} times its TTFT target for its next token. Request "
+            f"{other} arrived after 30 of those, and still got a token earlier.",
         )
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import statistics
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
@@ -74,8 +75,32 @@ def test_a_short_noisy_calibration_predicts_passes_that_it_never_saw(machine):
     assert [found.cost(s) for s in UNSEEN] == pytest.approx(
         list(map(machine.cost, UNSEEN)), rel=0.1
     )
+    assert found.jitter == pytest.approx(0.065, abs=0.02)  # The noise's deviation is 0.058.
     if machine is A100:
         assert (found.name, found.ttft_target_ms, found.itl_target_ms) == ("mine", 2000, 100)
+
+
+def test_simulated_passes_vary_by_the_machines_jitter_and_alike_on_every_run():
+    def ratios():
+        with Solution().active():
+            engine, found = SimulatedEngine(replace(CPU, jitter=0.2)), []
+            engine.scheduler.add(Sequence(0, [1], 10**4))
+            for position in range(1000):
+                began = engine.now
+                engine.step()
+                found.append((engine.now - began) / CPU.cost([(position, 1)]))
+        return found
+
+    first = ratios()
+    assert statistics.fmean(first) == pytest.approx(1, abs=0.015)
+    assert statistics.stdev(map(math.log, first)) == pytest.approx(0.2, rel=0.1)
+    assert ratios() == first
+
+
+def test_a_machine_file_without_jitter_has_none(tmp_path):
+    fields = {name: value for name, value in asdict(CPU).items() if name != "jitter"}
+    (tmp_path / "machine.json").write_text(json.dumps({"format": 1, **fields}))
+    assert load_machine(tmp_path / "machine.json") == CPU
 
 
 def test_no_cost_is_negative_even_if_deeper_passes_happened_to_be_faster():

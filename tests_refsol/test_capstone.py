@@ -1,6 +1,7 @@
 """Week 4, day 7: a whole module as an exercise, its tiers, and the report of a missed SLO."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tiny_llm_kit.capacity.arrivals import Arrival, at_rate
 from tiny_llm_kit.capacity.generators import GENERATORS
 from tiny_llm_kit.capacity.machines import MACHINES, Machine
 from tiny_llm_kit.capacity.misses import RecordingEngine, Trial
+from tiny_llm_kit.capacity.simulator import Run, SimulatedEngine, replay
 from tiny_llm_kit.capacity.slos import Slos
 from tiny_llm_kit.course import catch_up, history, reset
 from tiny_llm_kit.course.exercises import State
@@ -119,6 +121,21 @@ def test_a_scheduler_that_reads_the_future_fails():
     assert graded(INHERITED + peeking, 1).tasks[1].test == "test_plans_do_not_depend_on_the_future"
 
 
+def test_a_scheduler_that_pauses_a_late_requests_answer_for_ever_fails():
+    pausing = """
+    def cut_piece(self, sequence, count):
+        return sequence, count
+
+    def seal(self, served):
+        kept = [(s, n) for s, n in served if s.priority == ON_TIME or s.cached is None]
+        return super().seal([PreemptingScheduler.cut_piece(self, *one) for one in kept or served])
+"""
+    text = SLO.text.replace("    def admit(", pausing[1:] + "\n    def admit(")
+    task = graded(text, 1).tasks[1]
+    assert task.test == "test_no_request_is_overtaken_after_30_times_its_ttft_target"
+    assert "for its next token" in task.message
+
+
 def trial(*arrivals, **settings):
     with Solution().active():
         engine = RecordingEngine(MACHINE, **{"max_num_batched_tokens": 40, **settings})
@@ -188,6 +205,27 @@ def test_the_reference_is_not_misled_by_its_first_few_passes(seed):
     trace = [one._replace(answer=150) for one in GENERATORS["conversation"](20, seed)]
     slos = Slos(ttft_ms=2000, itl_ms=100)
     assert by_the_reference(MACHINES["a100-7b"], at_rate(trace, 7), slos).attainment >= slos.share
+
+
+@pytest.mark.parametrize("jitter", [0.03, 0.15])
+def test_the_reference_keeps_a_margin_for_passes_that_vary(jitter):
+    machine = replace(MACHINES["a100-7b"], jitter=jitter)
+    trace = [one._replace(answer=150) for one in GENERATORS["conversation"](100, 0)]
+    verdict = by_the_reference(machine, at_rate(trace, 4), Slos(ttft_ms=2000, itl_ms=100))
+    assert (verdict.is_whole, verdict.stalled) == (True, set())
+
+
+def test_with_a_wide_margin_the_reference_still_follows_a_machine_that_speeds_up():
+    fast = replace(MACHINE, jitter=0.12)
+    run = Run([Arrival(0, 1, 400), Arrival(0.1, 3000, 1), Arrival(0.1, 3000, 1)])
+    with Solution().active():
+        slos = Slos(ttft_ms=1e6, itl_ms=50)
+        engine = SimulatedEngine(replace(fast, per_token=0.002), **slos.as_settings)
+        for now in replay(engine, run):
+            if now > 3:
+                engine.machine = fast
+    spans = [(0, 1), (0, 25)]
+    assert engine.pacer.costs.predict(spans) == pytest.approx(fast.cost(spans), rel=0.1)
 
 
 def test_a_postponed_prompt_does_not_hold_up_a_first_token_on_an_idle_machine():

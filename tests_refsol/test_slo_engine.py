@@ -96,15 +96,16 @@ def timed_engine(tiny, **settings):
     return Engine(*tiny, runner=runner, clock=runner.clock, **settings), runner
 
 
-@pytest.mark.parametrize("pause", [0, 0.006])
-def test_a_stream_meets_its_itl_target_even_with_pauses_between_the_steps(tiny, pause):
+# The pool's growth makes a long pause now and then.
+@pytest.mark.parametrize("pauses", [[0], [0.006], [0.001] * 6 + [0.02]], ids=str)
+def test_a_stream_meets_its_itl_target_even_with_pauses_between_the_steps(tiny, pauses):
     engine, runner = timed_engine(tiny, target_ttft_ms=60_000)
     stream, times = engine.submit([300] * 4, SamplingParams(60, ignore_eos=True)), []
     while len(times) < 60:
         if len(times) % 10 == 5:
             engine.submit([len(times)] * 400, SamplingParams(1))
         times += [runner.now for event in engine.step() if event.request_id == stream]
-        runner.now += pause
+        runner.now += pauses[len(times) % len(pauses)]
     gaps = [later - earlier for earlier, later in pairwise(times[15:])]  # It has learnt by then.
     assert 0.033 < statistics.median(gaps) <= max(gaps) <= 0.040
 

@@ -86,8 +86,19 @@ def test_the_pause_between_two_passes_of_a_stream_counts_but_idle_time_does_not(
     stream = Stream()
     assert stream.measured(60, (0, 20)) == 0.01
     assert stream.measured(0.003, (20, 1)) == 0.013
-    assert stream.measured(60, (0, 7)) == 0.013  # A new request: the latest pause is assumed.
+    assert stream.measured(60, (0, 7)) == 0.013  # A new request: the usual pause is assumed.
     assert stream.measured(0.001, (7, 1)) == 0.011
+
+
+def test_an_unusual_pause_is_a_delay_and_not_a_cost():
+    stream = Stream()
+    for position in range(4):
+        stream.measured(0.002, (position, 1))
+    stream.now += 0.002
+    assert stream.costs.delay() == 0
+    stream.now += 0.03
+    assert stream.costs.delay() == pytest.approx(0.03)
+    assert stream.measured(0, (4, 1)) == 0.012
 
 
 def test_a_caller_that_stops_stepping_for_a_while_costs_at_most_half_the_target():

@@ -20,8 +20,8 @@ Whatever the load, these invariants must hold:
 3. Every request gets its whole answer, however late, unless the engine calls `remove`. It may do
    that between any two passes, even for a request that has ended. While there are requests, no
    plan is empty.
-4. Once a request has waited for 30 times its TTFT target, no request that arrives after that
-   moment gets a first token before it does.
+4. Once a request has waited for 30 times its TTFT target, for its first token or for its next, no
+   request that arrives after that moment gets a token before it does.
 5. Plans depend only on the settings, the requests so far and `self.pace`.
 6. The chunks' sizes go through `_limit_scoring(prefills, counts)`, as in `Scheduler.split`. That
    bounds the memory of requests for a prompt's log probabilities.
@@ -29,6 +29,7 @@ Whatever the load, these invariants must hold:
 
 import heapq
 import math
+import statistics
 from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Mapping
@@ -64,6 +65,7 @@ class SloScheduler(PreemptingScheduler):
         self._arrived: dict[int, float] = {}  # For each request that can still be on time.
         self._predicted = 0.0  # The time of the latest pass, if its chunks were cut to fit.
         self._overruns = deque([1.1], maxlen=64)  # Such passes' times, over their predictions.
+        self._margin = _margin_for(self._overruns)
 
     def add(self, sequence: Sequence) -> None:
         sequence.priority = ON_TIME
@@ -89,7 +91,8 @@ class SloScheduler(PreemptingScheduler):
     def admit(self) -> None:
         if self._predicted:
             self._overruns.append(self.pace.costs.last / self._predicted)
-            self._predicted = 0
+            self._predicted, self._margin = 0, _margin_for(self._overruns)
+            self.pace.costs.target = self.pace.target / self._margin  # Fit the passes that we make.
         if self._arrived:
             self._postpone_the_hopeless()
         super().admit()
@@ -122,7 +125,7 @@ class SloScheduler(PreemptingScheduler):
         costs = self.pace.costs
         seconds, allowed = self._decode_time(decodes), math.inf
         if decodes:  # With none, there is no stream to stall.
-            allowed = self._time_allowed(seconds)
+            allowed = self._time_allowed(seconds) - costs.delay()
             # Predictions are unreliable far beyond the passes that have been timed.
             left = min(left, max(SMALLEST_CHUNK, 2 * costs.largest))
         cap = self.settings.long_prefill_token_threshold or left
@@ -199,7 +202,7 @@ class SloScheduler(PreemptingScheduler):
         """Return how long to make a pass, with a margin for the recent errors of prediction."""
         if decode_time > self.pace.target:  # The streams miss their SLO whatever is done.
             return self.pace.stretch * decode_time
-        return self.pace.target / min(1.02 * max(1, *self._overruns), 1.5)
+        return self.pace.target / self._margin
 
     def _decode_time(self, decodes: list[Sequence]) -> float:
         """Predict a pass with these decodes, before its chunks are added."""
@@ -211,6 +214,12 @@ class SloScheduler(PreemptingScheduler):
             cached = takewhile(self.pages.page_of.__contains__, self.hashes(sequence))
             start = len(list(cached)) * self.pages.block_size
         return self.pace.costs.prices.of_piece(start, len(sequence.tokens) - start)
+
+
+def _margin_for(overruns: deque[float]) -> float:
+    """One long pass stalls every stream. If passes vary, the next may be worse than any so far."""
+    typical_error = statistics.median(abs(overrun - 1) for overrun in overruns)
+    return min(max(1.02 * max(1, *overruns), 1 + 10 * typical_error), 2)
 
 
 def _sort_key(deadline: float, sequence: Sequence) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """What a scheduler with deadlines knows of time: a clock, and the costs of the passes so far."""
 
+import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -37,8 +38,8 @@ class PassCosts:
     A pass's time is not linear in its tokens, since a small pass is memory-bound. So the fit is
     made to be most accurate for passes of about `target` seconds.
 
-    With a `clock`, a pass's time includes the pause before it, in which a server sends tokens and
-    takes requests, since that is a part of the ITL too.
+    With a `clock`, a pass's time includes the usual pause before it, in which a server sends tokens
+    and takes requests, since that is a part of the ITL too.
     """
 
     def __init__(self, target: float, clock: Callable[[], float] | None = None) -> None:
@@ -51,12 +52,14 @@ class PassCosts:
         self._decodes: deque[list[float]] = deque(maxlen=WINDOW)
         self._prices: Prices | None = Prices()
         self._clock = clock
-        self._pause = self._ended = 0.0
+        self._pauses: deque[float] = deque(maxlen=WINDOW)
+        self._usual_pause = self._ended = 0.0
         self._next_decode: Span | None = None  # What would follow the latest pass's first piece.
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
         """Record a pass that has just ended."""
-        seconds += self._pause_before(spans, seconds)
+        self._time_the_pause(spans, seconds)
+        seconds += self._usual_pause
         pieces, tokens, keys, pairs = len(spans), 0, 0, 0
         for start, count in spans:
             tokens += count
@@ -71,15 +74,20 @@ class PassCosts:
         self.last = seconds
         self._prices = None
 
-    def _pause_before(self, spans: Sequence[Span], seconds: float) -> float:
+    def delay(self) -> float:
+        """Return how much longer than usual it is since the latest pass, as when the pool grows."""
+        if not self._clock:
+            return 0
+        return max(round(self._clock() - self._ended - self._usual_pause, 6), 0)
+
+    def _time_the_pause(self, spans: Sequence[Span], seconds: float) -> None:
         """Measure the pause if a stream goes on from the last pass, so the engine was not idle."""
         if self._clock and spans:
             now = self._clock()
             if spans[0] == self._next_decode:
-                pause = round(now - seconds - self._ended, 6)
-                self._pause = min(max(pause, 0), self.target / 2)
+                self._pauses.append(max(round(now - seconds - self._ended, 6), 0))
+                self._usual_pause = min(statistics.median_low(self._pauses), self.target / 2)
             self._ended, self._next_decode = now, (sum(spans[0]), 1)
-        return self._pause
 
     @property
     def prices(self) -> Prices:

@@ -138,7 +138,7 @@ MISTAKES = [
     ),
     mistake(
         "chunks_fill_the_budget",
-        {"allowed = self._time_allowed(seconds)": "allowed = math.inf"},
+        {"self._time_allowed(seconds) - costs.delay()": "math.inf"},
         one_stream,
         "chunks are too large for the ITL target, even beside one stream",
         "How long does a stream wait for its next token, if its pass has such a chunk?",
@@ -147,7 +147,7 @@ MISTAKES = [
         "decodes_are_free",
         {
             "seconds, allowed = self._decode_time(decodes),": "seconds, allowed = 0,",
-            "max(1, *self._overruns)": "1",
+            " / self._margin": " / 1.02",
         },
         many_streams,
         "the chunks get the whole ITL target, as if the decodes took no time",
@@ -155,7 +155,7 @@ MISTAKES = [
     ),
     mistake(
         "depth_ignored",
-        {"of_piece, sequence.computed)": "of_piece, 0)", "max(1, *self._overruns)": "1"},
+        {"of_piece, sequence.computed)": "of_piece, 0)", " / self._margin": " / 1.02"},
         deep_chunks,
         "a chunk is priced as if it were at the start of its prompt",
         "How many keys does a token attend to, late in a long prompt?",

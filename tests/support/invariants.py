@@ -200,6 +200,23 @@ def overtakers(run, patience=30):
                 yield request, other
 
 
+def paused_for_newcomers(run, patience=30):
+    """Yield each request whose answer paused past the bound, with a later one that went first."""
+    for request, times in enumerate(run.times):
+        for earlier, later in pairwise(times):
+            if later > (bound := earlier + patience * TTFT):
+                for other, one in enumerate(run.asks):
+                    if one.time > bound and run.times[other][0] < later:
+                        yield request, other
+
+
+def overload_with_answers():
+    """A burst that makes some requests late, and then short ones that never leave a pass free."""
+    asks = [ask(0.001 * number, 100, 12) for number in range(16)]
+    asks += [ask(0.02 + 0.07 * number, 100, 8) for number in range(280)]
+    return CheckedRun("A burst, and then a stream of short requests", asks, max_num_seqs=16)
+
+
 def endless_overload():
     """One long prompt, early in a stream of short ones that come a little too fast."""
     asks = [ask(0.033 * number, 64, 1) for number in range(560)]

@@ -28,6 +28,7 @@ LINK = 1.25e9  # The bytes a second to another machine, which is not measured: 1
 # In each round so many requests arrive at once, with prompts of this share of the longest.
 _ROUNDS = ((1, 1 / 32), (8, 1 / 12), (1, 1), (32, 1 / 64), (2, 1 / 3), (16, 1 / 16), (4, 1 / 4))
 _LONGEST_PROMPT, _LONGEST_ANSWER = 8192, 64
+_MEDIAN_DEVIATION = 0.6745  # Of a normal distribution, in standard deviations.
 _SERVER = [sys.executable, "-P", "-m", f"{__package__}.timed_server"]
 
 Send = Callable[[list[Arrival]], list[TimedPass]]  # Runs requests, and returns their passes.
@@ -94,6 +95,7 @@ def machine_from(passes: list[TimedPass], model: str, about: dict[str, Any]) -> 
         machine,
         source=f"{model} in {about['dtype']}, calibrated on {about['hardware'].rstrip('.')}, "
         f"from {len(passes)} passes with a median error of {error:.0%}",
+        jitter=round(error / _MEDIAN_DEVIATION, 3),
         # These multiples give a100-7b its targets. Below the floors, HTTP's jitter would decide.
         ttft_target_ms=_round_up(max(500, 1000 * 20 * machine.cost([(0, 1000)]))),
         itl_target_ms=_round_up(max(50, 1000 * 5 * machine.cost([(1000, 1)] * 8))),

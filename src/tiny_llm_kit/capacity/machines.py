@@ -26,6 +26,7 @@ class Machine:
     per_key: float = 0  # Reading one cached position, once for each piece that attends to it.
     per_pair: float  # One query's attention to one key.
     per_transfer: float  # Sending one position's keys and values to another machine.
+    jitter: float = 0  # The standard deviation of the logarithm of a pass's time over its cost.
     kv_tokens: int  # The positions that the KV cache can hold.
     is_gpu: bool = True  # It chooses the engine's default token budget and ITL target.
     max_num_seqs: int = 256
@@ -33,7 +34,7 @@ class Machine:
     itl_target_ms: float = 100
 
     def cost(self, spans: Sequence[Span]) -> float:
-        """Return the time of a forward pass over these pieces."""
+        """Return the mean time of a forward pass over these pieces."""
         tokens = keys = pairs = 0
         for start, count in spans:
             tokens += count

@@ -1,5 +1,6 @@
 """The engine's loop without a model: the real scheduler plans, and a cost model moves the clock."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -46,6 +47,7 @@ class SimulatedEngine:
         filled = chosen.for_device(is_gpu=machine.is_gpu)
         blocks = chosen.num_blocks or machine.kv_tokens // chosen.block_size
         self.machine, self.now = machine, 0.0
+        self._noise = random.Random(0)
         self.settings = replace(filled, num_blocks=blocks)
         features = solution("features")
         self.pacer = features.pacer_for(chosen, filled, lambda: self.now)
@@ -61,6 +63,8 @@ class SimulatedEngine:
             raise RuntimeError(f"the scheduler planned nothing for {count} requests")
         spans = [(piece.start, len(piece.tokens)) for piece in plan.pieces]
         seconds = self.machine.cost(spans)
+        if jitter := self.machine.jitter:
+            seconds *= self._noise.lognormvariate(-(jitter**2) / 2, jitter)  # Its mean is 1.
         self.now += seconds
         if self.pacer:
             self.pacer.costs.observe(spans, seconds)
