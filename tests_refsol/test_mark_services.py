@@ -79,7 +79,7 @@ def test_a_workspaces_workflow_installs_the_course_that_it_carries():
     assert len([name for name in files if Path(name).match("vendor/*.whl")]) == 1
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
+@pytest.mark.maintainer
 def test_the_workflow_passes_actionlint():
     workflow = handout.files()[handout.WORKFLOW]
     done = subprocess.run(["actionlint", "-"], input=workflow, capture_output=True)

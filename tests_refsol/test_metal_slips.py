@@ -48,7 +48,6 @@ REFUSED = [
     ("silu", VALUE, "float(x[min(thread_position_in_grid.x, size)]);", "mixed_types", "int(a)"),
     ("silu", VALUE, "0; const T* p = x;", "address_space", "const device T*"),
     ("silu", VALUE, "0; device T* p = x;", "const_pointer", "const device T*"),
-    ("silu", VALUE, "0; threadgroup const T* p = x;", "address_space", "`threadgroup` one"),
     ("silu", VALUE, "0; value = x[i];", "const", "`value`"),
     ("silu", VALUE, "0; float all[size];", "array_size", "constexpr"),
     ("silu", VALUE, "0; int thread = 1;", "reserved_word", "`thread`"),
@@ -134,6 +133,13 @@ def assert_named(kernel, old, new, slip, words):
 @pytest.mark.parametrize("case", REFUSED, ids=lambda case: case[2])
 def test_what_does_not_compile_is_named(case):
     assert_named(*case)
+
+
+@pytest.mark.maintainer
+@pytest.mark.usefixtures("each_compiler")
+def test_a_wrong_address_space_is_named_where_there_is_clang():
+    slip = "0; threadgroup const T* p = x;"
+    assert_named("silu", VALUE, slip, "address_space", "`threadgroup` one")
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case[3])
