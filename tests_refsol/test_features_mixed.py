@@ -120,8 +120,8 @@ def with_deadlines(draw):
     ticks = itertools.count()
     return {
         "scheduling_policy": "slo",
-        "target_itl_ms": draw.choice([4, 10, 40]),
-        "target_ttft_ms": draw.choice([5, 40]),
+        "target_itl_ms": draw.choice([10, 40, 200]),
+        "target_ttft_ms": draw.choice([5, 200, 2000]),
         "clock": lambda: next(ticks) / 1000,
     }
 

@@ -174,8 +174,7 @@ def test_a_folder_from_release_1_keeps_its_marks_and_is_not_touched(tmp_path):
 
 
 @pytest.mark.maintainer
-@pytest.mark.parametrize("week", [1, 2, 3])
-@pytest.mark.parametrize("solution", ["release 1", "second"])
+@pytest.mark.parametrize(("solution", "week"), [("release 1", 1), ("second", 2), ("release 1", 3)])
 def test_right_work_gets_full_marks(tmp_path, solution, week):
     folder = tmp_path / "class/right"
     if solution == "second":

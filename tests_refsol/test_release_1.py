@@ -148,8 +148,13 @@ def test_it_scores_100_on_every_day_under_the_standin(release_1, metal, week):
     assert_full_marks(release_1, week, metal)
 
 
+# In week 3's labs the kit drives the given code, so there its age matters.
 @pytest.mark.maintainer
-@pytest.mark.parametrize("lab", LABS)
+@pytest.mark.parametrize(
+    ("either", "lab"),
+    [("updated", lab) for lab in LABS] + [("as released", lab) for lab in LABS if "w3" in lab],
+    indirect=["either"],
+)
 def test_it_runs_its_own_labs(either, lab):
     done = either.run("lab", RELEASE_1 / f"labs/{lab}.py", env={"INTERLEAVE_MODEL": "tiny"})
     assert done.returncode == 0, done.stderr

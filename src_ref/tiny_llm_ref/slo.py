@@ -64,7 +64,7 @@ class SloScheduler(PreemptingScheduler):
         self._added: dict[int, float] = {}  # When each request was added.
         self._arrived: dict[int, float] = {}  # For each request that can still be on time.
         self._predicted = 0.0  # The time of the latest pass, if its chunks were cut to fit.
-        self._overruns = deque([1.1], maxlen=64)  # Such passes' times, over their predictions.
+        self._overruns = deque([1.1], maxlen=256)  # Such passes' times, over their predictions.
         self._margin = _margin_for(self._overruns)
 
     def add(self, sequence: Sequence) -> None:

@@ -147,7 +147,7 @@ MISTAKES = [
         "decodes_are_free",
         {
             "seconds, allowed = self._decode_time(decodes),": "seconds, allowed = 0,",
-            " / self._margin": " / 1.02",
+            "return self.pace.target / self._margin": "return self.pace.target / 1.02",
         },
         many_streams,
         "the chunks get the whole ITL target, as if the decodes took no time",
@@ -155,7 +155,10 @@ MISTAKES = [
     ),
     mistake(
         "depth_ignored",
-        {"of_piece, sequence.computed)": "of_piece, 0)", " / self._margin": " / 1.02"},
+        {
+            "of_piece, sequence.computed)": "of_piece, 0)",
+            "return self.pace.target / self._margin": "return self.pace.target / 1.02",
+        },
         deep_chunks,
         "a chunk is priced as if it were at the start of its prompt",
         "How many keys does a token attend to, late in a long prompt?",

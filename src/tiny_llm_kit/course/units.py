@@ -6,6 +6,7 @@ other statement of a module. Of an exercise, the course owns only the contract.
 
 import ast
 import copy
+import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -68,10 +69,16 @@ def _units_in(
             if isinstance(node, Definition) and (is_class or name in exercises):
                 owned, stop = _header(document, node)
             # A line that it shares with other code cannot be replaced, so it matches nothing.
-            checksum = checksums.of_syntax(owned) if _has_own_lines(node, body, stop) else ""
+            checksum = _checksum(owned) if _has_own_lines(node, body, stop) else ""
             yield Unit(name, node, owned, start, stop, end, checksum, owner)
         if isinstance(node, ast.ClassDef) and not owner:
             yield from _units_in(document, source.statements(node), exercises, node.name)
+
+
+@functools.lru_cache(maxsize=8192)
+def _checksum(node: ast.stmt) -> str:
+    """Documents with the same text share their nodes, and most of a learner's files are such."""
+    return checksums.of_syntax(node)
 
 
 def _parts(node: ast.stmt, is_first: bool) -> Iterator[tuple[str, ast.stmt]]:

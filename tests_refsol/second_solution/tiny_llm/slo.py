@@ -20,8 +20,8 @@ Whatever the load, these invariants must hold:
 3. Every request gets its whole answer, however late, unless the engine calls `remove`. It may do
    that between any two passes, even for a request that has ended. While there are requests, no
    plan is empty.
-4. Once a request has waited for 30 times its TTFT target, no request that arrives after that
-   moment gets a first token before it does.
+4. Once a request has waited for 30 times its TTFT target, for its first token or for its next, no
+   request that arrives after that moment gets a token before it does.
 5. Plans depend only on the settings, the requests so far and `self.pace`.
 6. The chunks' sizes go through `_limit_scoring(prefills, counts)`, as in `Scheduler.split`. That
    bounds the memory of requests for a prompt's log probabilities.
