@@ -50,6 +50,20 @@ SLOW = {
     "test_a_failing_linker_leaves_the_tasks_incomplete_and_doctor_discontent": None,
     "test_memory_settings_that_do_not_hold_fail": None,
     "test_any_mix_of_requests_slots_and_chunks": None,
+    "test_a_learners_endless_loop_is_placed_and_health_fails_until_it_ends": None,
+    "test_borrowed_code_calls_the_learners_and_isolate_rules_it_out": None,
+    "test_any_body_is_refused_or_answered": None,
+    "test_a_heavy_request_is_settled_within_a_gibibyte": None,
+    "test_a_likely_repair_comes_first": None,
+    "test_release_1s_folder_takes_tools_and_says_what_needs_an_update": None,
+    "test_a_table_of_recorded_outputs_passes_test_and_fails_mark": None,
+    "test_given_code_that_is_both_edited_and_outdated_is_named_every_time": None,
+    "test_scripts_and_labs_get_full_float32_unless_the_user_chose": None,
+    "test_a_toolchain_that_breaks_after_its_proof_is_blamed": None,
+    "test_the_race_sizes_its_prompt_within_the_engines_limits": None,
+    "test_with_256_files_everybody_is_served_or_told_to_wait": None,
+    "test_a_client_that_reads_nothing_holds_up_nobody": None,
+    "test_without_a_compiler_it_works_with_one_notice": None,
 }
 
 

@@ -224,7 +224,7 @@ def test_with_a_wide_margin_the_reference_still_follows_a_machine_that_speeds_up
         for now in replay(engine, run):
             if now > 3:
                 engine.machine = fast
-    spans = [(0, 1), (0, 25)]
+    spans = [(250, 1), (2500, 25)]  # Like its latest passes.
     assert engine.pacer.costs.predict(spans) == pytest.approx(fast.cost(spans), rel=0.1)
 
 
