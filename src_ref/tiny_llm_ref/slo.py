@@ -47,6 +47,7 @@ from .sequence import Sequence, by_rank
 from .timing import Timing
 
 PATIENCE = 30  # A postponed request's new deadline, in TTFT targets from its arrival.
+WIDEST_MARGIN = 2  # At least half of the ITL target is used, however bad the predictions are.
 ON_TIME, POSTPONED = 0, 1  # A sequence's `priority`.
 
 
@@ -217,9 +218,15 @@ class SloScheduler(PreemptingScheduler):
 
 
 def _margin_for(overruns: deque[float]) -> float:
-    """One long pass stalls every stream. If passes vary, the next may be worse than any so far."""
+    """Return how many times its prediction the next pass may take.
+
+    One long pass stalls every stream, so this errs on the high side.
+    """
+    above_the_worst = 1.02 * max(1, *overruns)
+    # On a noisy machine, the next overrun may be far worse than any so far.
     typical_error = statistics.median(abs(overrun - 1) for overrun in overruns)
-    return min(max(1.02 * max(1, *overruns), 1 + 10 * typical_error), 2)
+    for_noise = 1 + 10 * typical_error
+    return min(max(above_the_worst, for_noise), WIDEST_MARGIN)
 
 
 def _sort_key(deadline: float, sequence: Sequence) -> tuple[int, int]:
