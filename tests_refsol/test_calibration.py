@@ -97,6 +97,13 @@ def test_simulated_passes_vary_by_the_machines_jitter_and_alike_on_every_run():
     assert ratios() == first
 
 
+def test_a_calibration_of_a_wildly_uneven_machine_still_opens(tmp_path):
+    passes = [([(0, n)], CPU.cost([(0, n)]) * by) for n in (1, 9, 99) for by in (0.01, 1, 100)]
+    found = machine_from(passes, "mine", ABOUT | {"is_gpu": False})
+    save_machine(found, tmp_path / "machine.json")
+    assert load_machine(tmp_path / "machine.json").jitter == 1
+
+
 def test_a_machine_file_without_jitter_has_none(tmp_path):
     fields = {name: value for name, value in asdict(CPU).items() if name != "jitter"}
     (tmp_path / "machine.json").write_text(json.dumps({"format": 1, **fields}))
@@ -177,6 +184,7 @@ def test_a_machine_is_read_back_as_it_was_saved_or_as_an_editor_saves_it(tmp_pat
         ({"per_pass": -1}, "per_pass must be a number, 0 or more"),
         ({"weights": math.nan}, "weights must be a number"),
         ({"per_key": "1e-5"}, "per_key must be a number"),
+        ({"jitter": 10}, "jitter must be at most 1 .* about 10%"),
         ({"kv_tokens": 1.5}, "kv_tokens must be a whole number"),
         ({"is_gpu": "no"}, "is_gpu must be true or false"),
     ],

@@ -20,7 +20,7 @@ from ..engine_settings import EngineSettings
 from ..models import choose_model
 from .arrivals import Arrival
 from .fitting import TimedPass, fit_costs
-from .machines import Machine
+from .machines import MOST_JITTER, Machine
 from .replaying import replay_on
 
 SECONDS = 40  # About how long the timed rounds take.
@@ -95,7 +95,7 @@ def machine_from(passes: list[TimedPass], model: str, about: dict[str, Any]) -> 
         machine,
         source=f"{model} in {about['dtype']}, calibrated on {about['hardware'].rstrip('.')}, "
         f"from {len(passes)} passes with a median error of {error:.0%}",
-        jitter=round(error / _MEDIAN_DEVIATION, 3),
+        jitter=min(round(error / _MEDIAN_DEVIATION, 3), MOST_JITTER),
         # These multiples give a100-7b its targets. Below the floors, HTTP's jitter would decide.
         ttft_target_ms=_round_up(max(500, 1000 * 20 * machine.cost([(0, 1000)]))),
         itl_target_ms=_round_up(max(50, 1000 * 5 * machine.cost([(1000, 1)] * 8))),

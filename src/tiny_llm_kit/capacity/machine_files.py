@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any
 
-from .machines import MACHINES, Machine
+from .machines import MACHINES, MOST_JITTER, Machine
 
 FORMAT = 1
 _ABOVE_ZERO = ("per_token", "ttft_target_ms", "itl_target_ms")
@@ -60,6 +60,8 @@ def _broken_rule(name: str, kind: Any, value: Any) -> str | None:
     if kind is int:
         return None if type(value) is int and value > 0 else "a whole number above 0"
     is_number = type(value) in (int, float) and 0 <= value < math.inf
+    if name == "jitter" and is_number and value > MOST_JITTER:
+        return f"at most {MOST_JITTER:g} (write 0.1 for passes that vary by about 10%)"
     if name in _ABOVE_ZERO:
         return None if is_number and value else "a number above 0"
     return None if is_number else "a number, 0 or more"

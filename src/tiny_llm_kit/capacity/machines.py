@@ -10,6 +10,7 @@ Span = tuple[int, int]  # Where a piece starts, and how many tokens it has.
 
 # The shares of a data sheet's peaks that the presets are assumed to reach.
 BANDWIDTH_SHARE, MATMUL_SHARE, ATTENTION_SHARE = 0.785, 0.58, 0.48
+MOST_JITTER = 1.0  # With much more, a few rare passes would hold nearly all of the time.
 MISTRAL_7B = ModelShape("Mistral-7B", 32, 4096, 32, 8, 128, 14_336, 32_000)
 
 
